@@ -25,6 +25,7 @@ import asyncio
 import concurrent.futures
 import email.utils
 import errno
+import gc
 import gzip
 import hashlib
 import http.client
@@ -454,25 +455,28 @@ NAME_FORMS = (
     "題名（民法）、略称（労基法）、法令番号（平成11年法律第127号）、"
     "法令 ID（411AC0000000127）のどれか 1 つ"
 )
-LAW_ID = "[1-5][0-9]{2}[0-9A-Z]{12}"
-ERA_YEAR = "(?:明治|大正|昭和|平成|令和)[元0-9〇一二三四五六七八九十]+年"
-DASH = "[-‐‑–—―−]"
+LAW_ID = re.compile("[1-5][0-9]{2}[0-9A-Z]{12}")
+ERA_YEAR = re.compile("(?:明治|大正|昭和|平成|令和)[元0-9〇一二三四五六七八九十]+年")
+NUMBER_AND_TITLE = re.compile(rf"^{ERA_YEAR.pattern}[^(]*[号令]\((.+)\)$")  # some old laws' titles
+INVISIBLE = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]")
+RULE_NUMBER = re.compile("(?<=人事院規則)[-0-9]+")  # 九―三四: kanji with no units
 KANJI_DIGITS = "〇一二三四五六七八九"
 KANJI_UNITS = {"千": 1000, "百": 100, "十": 10}
+KANJI_NUMERAL = re.compile(f"[{KANJI_DIGITS}十百千]{{1,12}}")
 TO_KANJI = str.maketrans("0123456789", KANJI_DIGITS)
+TO_HYPHEN = str.maketrans("‐‑–—―−", "------")
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(ord("!"), ord("~") + 1)} | {ord("-"): ord("―")}
 
 
 def fold(name: str) -> str:
     """Return the form in which names are compared, without what typing and pasting vary."""
-    name = re.sub(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]", "", unicodedata.normalize("NFKC", name))
-    return re.sub(DASH, "-", name).strip("「」『』")
+    name = INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).translate(TO_HYPHEN)
+    return RULE_NUMBER.sub(lambda number: number[0].translate(TO_KANJI), name.strip("「」『』"))
 
 
 def respell(name: str) -> str:
     """Return a name as e-Gov writes it: ＪＩＳ法, 人事院規則九―八, ｅ－文書法, 刑法　抄."""
-    name = re.sub("(?<=人事院規則)[-0-9]+", lambda rule: rule[0].translate(TO_KANJI), fold(name))
-    name = re.sub("(?<=[a-z])-", "－", name).translate(FULL_WIDTH)
+    name = re.sub("(?<=[a-z])-", "－", fold(name)).translate(FULL_WIDTH)
     return re.sub("(?=抄）?$)", "　", name)
 
 
@@ -488,7 +492,7 @@ def with_digits(text: str) -> str:
                 digits = digits * 10 + KANJI_DIGITS.index(kanji)
         return str(total + digits)
 
-    return re.sub(f"[{KANJI_DIGITS}十百千]{{1,12}}", value, text)
+    return KANJI_NUMERAL.sub(value, text)
 
 
 def as_law_number(name: str) -> str | None:
@@ -498,11 +502,11 @@ def as_law_number(name: str) -> str | None:
         places = zip(number[0].zfill(4), [*KANJI_UNITS, ""], strict=True)
         return re.sub("0[千百十]?|1(?=[千百十])", "", "".join(map("".join, places)))
 
-    if not re.match(ERA_YEAR, fold(name)):
+    if not ERA_YEAR.match(fold(name)):
         return None
     number = re.sub("(?<=^..)1年", "元年", with_digits(fold(name)))
     number = re.sub("(?<=[律令則])(?=[0-9]+号)", "第", number)
-    number = re.sub("[0-9]{1,4}(?=[年月日号])", counted, number)  # 人事院規則九―三四 has no units
+    number = re.sub("[0-9]{1,4}(?=[年月日号])", counted, number)
     return respell(number.translate(TO_KANJI))
 
 
@@ -533,17 +537,16 @@ def law_from(info: Json) -> Law:
 
 def check_revision(law: Law, revision_id: str) -> None:
     """Refuse a reply that says it is about another law, as a confused proxy or mirror may send."""
-    if re.match(f"{LAW_ID}_", revision_id) and not revision_id.startswith(law.law_id):
+    if LAW_ID.match(revision_id) and not revision_id.startswith(law.law_id):
         raise unreadable(f"{law.law_id} を求めましたが、別の法令（{revision_id}）が届きました")
 
 
 def best_matches(name: str, hits: Hits) -> list[Law]:
     """Return the laws of the best kind of match: title, title in brackets, abbreviation."""
     name = fold(name)
-    in_brackets = re.compile(rf"{ERA_YEAR}[^(]*[号令]\({re.escape(name)}\)")
     return (
         [law for law in hits if fold(law.title) == name]
-        or [law for law in hits if in_brackets.fullmatch(fold(law.title))]
+        or [law for law in hits if NUMBER_AND_TITLE.findall(fold(law.title)) == [name]]
         or [law for law in hits if name in map(fold, hits[law])]
     )
 
@@ -606,10 +609,11 @@ LAW_FIELDS = {"law_id", "law_num", "law_revision_id", "law_title", "repeal_statu
 TEXTS = {*HEADINGS, *LAW_FIELDS, "src", "updated", "Rt"}
 WATCHED = {*PLACES, *TEXTS, "Fig", "attached_file", "item", "law_data_response"}
 
-CITATION = "(.*?)第([0-9]+)条((?:[のノ][0-9]+)*)"
-ANOTHER_TEXT = r"(?:(?<!本)則|[法律令]|条約|協定)(?:\([^()]*号\))?$"  # 附則第二条, 法第二条
-UP_TO = f"(?:から|ないし|乃至|[~〜]|{DASH})"
-SAME_LIST = f"(?:[第0-9項号の、,・ ]|及び|並びに|又は|まで|{UP_TO})*"
+CITATION = re.compile("(.*?)第([0-9]+)条((?:[のノ][0-9]+)*)")
+ANOTHER_TEXT = re.compile(r"(?:(?<!本)則|[法律令]|条約|協定)(?:\([^()]*号\))?$")  # 附則, 法 …
+UP_TO = re.compile("から|ないし|乃至|[-―~〜]")
+SAME_LIST = re.compile(f"(?:[第0-9項号の、,・ ]|及び|並びに|又は|まで|{UP_TO.pattern})*")
+FILLER = re.compile("別記|(?<![0-9条項号])の|の(?![0-9])")  # not the の of 第30条の2
 
 
 def base_name(path: str) -> str:
@@ -618,18 +622,18 @@ def base_name(path: str) -> str:
 
 def search_form(text: str) -> str:
     """Return the form in which a query is compared: 別記第三十号様式 becomes 第30号様式."""
-    return re.sub("別記|(?<![0-9条項号])の|の(?![0-9])", "", with_digits(fold(text)))
+    return FILLER.sub("", with_digits(fold(text)))
 
 
 def cited_articles(heading: str, captions: dict[str, str]) -> Iterator[str]:
     """Yield the numbers (30_2) of the main provision's articles that a heading cites."""
     heading = with_digits(unicodedata.normalize("NFKC", heading[:MAX_ARGUMENT_CHARS]))
     is_ours, previous = True, ""
-    for lead, number, branches in re.findall(CITATION, heading):
-        article = number + re.sub("[のノ]", "_", branches)
-        if not re.fullmatch(SAME_LIST, lead):  # in 附則第二条、第三条 both are of the 附則
-            is_ours = not re.search(ANOTHER_TEXT, lead)
-        elif is_ours and re.search(UP_TO, lead) and previous in captions and article in captions:
+    for lead, number, branches in CITATION.findall(heading):
+        article = number + branches.replace("の", "_").replace("ノ", "_")
+        if not SAME_LIST.fullmatch(lead):  # in 附則第二条、第三条 both are of the 附則
+            is_ours = not ANOTHER_TEXT.search(lead)
+        elif is_ours and UP_TO.search(lead) and previous in captions and article in captions:
             articles = list(captions)
             yield from articles[articles.index(previous) : articles.index(article)]
         if is_ours:
@@ -683,7 +687,9 @@ class Place:
         if self.tag == "Article":
             title = self.headings.get("ArticleTitle", "") + self.headings.get("ArticleCaption", "")
             return replace(location, article=self.num, title=title or None), []
-        title = self.headings.get(APPENDICES.get(self.tag, ""), "")
+        if self.tag not in APPENDICES:
+            return location, []
+        title = self.headings.get(APPENDICES[self.tag], "")
         related = self.headings.get("RelatedArticleNum", "")
         cited = [*cited_articles(title, captions), *cited_articles(related, captions)]
         subjects = list(dict.fromkeys(filter(None, map(captions.get, cited))))
@@ -1119,11 +1125,11 @@ def read_receipts(files_dir: Path, path: str) -> list[Receipt]:
         return Receipt(**download, **file)
 
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        with open(f"{files_dir}/{path}{RECEIPT_SUFFIX}", "rb") as source:
-            stored = json.loads(source.read(MAX_HELD_BYTES))
+        with open(f"{files_dir}/{path}{RECEIPT_SUFFIX}", "rb", buffering=0) as source:
+            stored = json.loads(source.read(min(os.fstat(source.fileno()).st_size, MAX_HELD_BYTES)))
         is_intact = checksum(stored) == stored.pop("checksum") and stored.pop("format") == 1
         file = {"path": path, "bytes": stored.pop("bytes"), "sha256": stored.pop("sha256")}
-        if is_intact and type(file["bytes"]) is int and re.fullmatch(SHA256, file["sha256"]):
+        if is_intact and type(file["bytes"]) is int and SHA256.fullmatch(file["sha256"]):
             return [decode(download) for download in [stored, *stored.pop("earlier")]]
     return []
 
@@ -1402,7 +1408,7 @@ class Egov:
         name = call.law_name.strip()
         if law := look_up(name):
             return law
-        if re.fullmatch(LAW_ID, law_id := fold(name)):
+        if LAW_ID.fullmatch(law_id := fold(name)):
             hits = await self.search(call, law_id=law_id)
             return choose_law(call, [law for law in hits if law.law_id == law_id], {})
         if number := as_law_number(name):
@@ -1889,6 +1895,7 @@ async def serve(settings: Settings) -> int:
         install = 'pip install "mcp>=2.4.1,<3"'
         print(f"{NAME}: MCP サーバーには mcp SDK が必要です: {install}", file=sys.stderr)
         return 2
+    gc.freeze()  # or a large reply sets the collector walking all of the SDK, for 50 ms a time
     log.setLevel(logging.INFO)
     egov, loop = Egov(settings), asyncio.get_running_loop()
 
