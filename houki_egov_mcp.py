@@ -7,7 +7,7 @@ Contacts  one origin, https://laws.e-gov.go.jp or that of HOUKI_EGOV_BASE_URL, t
           proxy if there is one. It sends GET for /laws, /law_data, /law_file and /attachment.
           With HOUKI_EGOV_OFFLINE=1 it contacts nothing.
 Writes    only when asked to save, and only in <files directory>/<revision or law ID>/: the file,
-          its <name>.receipt.json and, while saving, .<random>.part files and an empty .lock folder.
+          its <name>.receipt.json and, while saving, .<random>.part files (and .lock on Windows).
           The files directory is HOUKI_EGOV_FILES_DIR, else XDG_CACHE_HOME/houki-egov-mcp/files,
           else ~/.cache/houki-egov-mcp/files. Log lines go to standard error.
 Reads     the files directory, the system's trusted certificates, and from the environment
@@ -31,8 +31,9 @@ import hashlib
 import http.client
 import io
 import json
-import logging
+import logging.handlers
 import os
+import queue
 import random
 import re
 import signal
@@ -52,7 +53,7 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, date, datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, NoReturn, Protocol, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar
 from urllib.parse import quote, urlencode, urljoin, urlsplit
 from xml.etree import ElementTree
 from xml.parsers import expat
@@ -70,9 +71,9 @@ API = "https://laws.e-gov.go.jp/api/2"
 TEXT_TYPES = ("xml", "json", "html", "rtf", "docx")
 MIB = 1024 * 1024
 SERVER_TIMEOUT = 50  # seconds; desktop clients give up at 60
-COMMAND_TIMEOUT = 600
+COMMAND_TIMEOUT = 600  # a person at a terminal can wait, or press Ctrl-C
 MAX_IN_FLIGHT = 4  # e-Gov is a shared public service
-MAX_REDIRECTS = 5
+MAX_REDIRECTS = 5  # a mirror may need one or two
 MAX_REPLY_BYTES = 256 * MIB  # decompressed; the largest real reply is 17 MB
 MAX_HELD_BYTES = 8 * MIB  # of what is parsed in one piece; a full search page is about 1 MB
 MAX_ERROR_CHARS = 2000  # of an error body; e-Gov's are one line
@@ -81,11 +82,11 @@ MAX_XML_DEPTH = 1000  # real laws nest a few dozen deep
 MAX_KEPT_BYTES = 128 * MIB  # read out of one law; the one with the most figures needs 5 MB
 MAX_ARGUMENT_CHARS = 500  # the longest real title has 154
 MAX_NAME_BYTES = 200  # file systems allow 255, and the receipt's suffix needs room
-MAX_SUGGESTIONS = 10
-CHUNK_BYTES = 256 * 1024
-CACHE_SECONDS = 600
-CACHE_ENTRIES = 64
-LOCK_SECONDS = 5  # a save holds the lock for milliseconds, so an older lock's holder is dead
+MAX_SUGGESTIONS = 10  # as specified
+CLEAN_UP_SECONDS = 0.4  # for a stopped download to remove its files; four must fit in 2 s
+CHUNK_BYTES = 256 * 1024  # few system calls, and little memory
+CACHE_SECONDS = 600  # about one conversation; e-Gov sometimes corrects a published revision
+CACHE_ENTRIES = 64  # in each of two caches; the largest entry is about 5 MB
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ class Settings:
     retry_pauses: tuple[float, ...] = (0.5, 1, 2)
 
 
+def absolute(path: str) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))
+
+
 def is_base_url(text: str) -> bool:
     url = urlsplit(text)
     is_plain = bool(re.fullmatch("[!-~]+", text)) and not re.search("[@?#]", text)
@@ -108,19 +113,18 @@ def read_settings(environ: Mapping[str, str], default_timeout: float) -> Setting
     """Raise ValueError naming a bad variable, but never its value, which may hold a password."""
 
     def read(name: str, default: object, expected: str, is_valid: Callable[[str], object]) -> str:
-        with suppress(ValueError, RuntimeError):
+        with suppress(ValueError, RuntimeError, OSError):
             if is_valid(value := environ.get(name) or str(default)):
                 return value
         raise ValueError(f"{name} の値を直してください（{expected}）")
 
     cache = Path(environ.get("XDG_CACHE_HOME") or "~/.cache", NAME, "files")
     url = read("HOUKI_EGOV_BASE_URL", API, "認証情報を含まない http か https の URL", is_base_url)
-    files = read("HOUKI_EGOV_FILES_DIR", cache, "ディレクトリ", lambda x: Path(x).expanduser())
-    timeout = read("HOUKI_EGOV_TIMEOUT", default_timeout, "秒数", lambda x: 0 < float(x) <= 1e6)
-    max_bytes = read("HOUKI_EGOV_MAX_BYTES", 50 * MIB, "バイト数", lambda x: int(x) > 0)
+    files = read("HOUKI_EGOV_FILES_DIR", cache, "ディレクトリ", absolute)
+    seconds = read("HOUKI_EGOV_TIMEOUT", default_timeout, "秒数", lambda x: 0 < float(x) <= 1e6)
+    size = read("HOUKI_EGOV_MAX_BYTES", 50 * MIB, "バイト数", lambda x: int(x) > 0)
     offline = read("HOUKI_EGOV_OFFLINE", 0, "1 か 0", lambda x: x in ("0", "1"))
-    files_dir = Path(os.path.abspath(Path(files).expanduser()))
-    return Settings(url.rstrip("/"), files_dir, float(timeout), int(max_bytes), offline == "1")
+    return Settings(url.rstrip("/"), absolute(files), float(seconds), int(size), offline == "1")
 
 
 # ==== Results =====================================================================================
@@ -458,19 +462,21 @@ NAME_FORMS = (
 LAW_ID = re.compile("[1-5][0-9]{2}[0-9A-Z]{12}")
 ERA_YEAR = re.compile("(?:明治|大正|昭和|平成|令和)[元0-9〇一二三四五六七八九十]+年")
 NUMBER_AND_TITLE = re.compile(rf"^{ERA_YEAR.pattern}[^(]*[号令]\((.+)\)$")  # some old laws' titles
+TITLE_AND_NUMBER = re.compile(rf"(.+)\(({ERA_YEAR.pattern}[^()]*)\)")  # how laws are cited
 INVISIBLE = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]")
 RULE_NUMBER = re.compile("(?<=人事院規則)[-0-9]+")  # 九―三四: kanji with no units
 KANJI_DIGITS = "〇一二三四五六七八九"
 KANJI_UNITS = {"千": 1000, "百": 100, "十": 10}
-KANJI_NUMERAL = re.compile(f"[{KANJI_DIGITS}十百千]{{1,12}}")
+KANJI_NUMERAL = re.compile(f"[0-9]{{0,4}}[{KANJI_DIGITS}十百千][0-9{KANJI_DIGITS}十百千]{{0,11}}")
 TO_KANJI = str.maketrans("0123456789", KANJI_DIGITS)
-TO_HYPHEN = str.maketrans("‐‑–—―−", "------")
+# What NFKC leaves: dashes, and the radicals that text copied from a PDF has in place of kanji.
+LOOK_ALIKES = str.maketrans("‐‑–—―−⺠⻄⻑⻘⻝⻣⻨⻩⻫⻭", "------民西長青食骨麦黄斉歯")
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(ord("!"), ord("~") + 1)} | {ord("-"): ord("―")}
 
 
 def fold(name: str) -> str:
     """Return the form in which names are compared, without what typing and pasting vary."""
-    name = INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).translate(TO_HYPHEN)
+    name = INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).translate(LOOK_ALIKES)
     return RULE_NUMBER.sub(lambda number: number[0].translate(TO_KANJI), name.strip("「」『』"))
 
 
@@ -481,11 +487,11 @@ def respell(name: str) -> str:
 
 
 def with_digits(text: str) -> str:
-    """Turn kanji numerals into digits: both 百二十七 and 一二七 become 127."""
+    """Turn kanji numerals into digits: 百二十七, 一二七 and 百2十7 all become 127."""
 
     def value(numeral: re.Match[str]) -> str:
         total = digits = 0
-        for kanji in numeral[0]:
+        for kanji in numeral[0].translate(TO_KANJI):
             if kanji in KANJI_UNITS:
                 total, digits = total + (digits or 1) * KANJI_UNITS[kanji], 0
             else:
@@ -495,19 +501,20 @@ def with_digits(text: str) -> str:
     return KANJI_NUMERAL.sub(value, text)
 
 
+def with_units(digits: re.Match[str]) -> str:
+    """Write up to four digits with kanji units: 107 becomes 百7, and 27 becomes 2十7."""
+    places = zip(digits[0].zfill(4), [*KANJI_UNITS, ""], strict=True)
+    return "".join(unit if unit and n == "1" else n + unit for n, unit in places if n != "0")
+
+
 def as_law_number(name: str) -> str | None:
-    """Return the name as e-Gov would write it as a law number, or None if it cannot be one."""
-
-    def counted(number: re.Match[str]) -> str:
-        places = zip(number[0].zfill(4), [*KANJI_UNITS, ""], strict=True)
-        return re.sub("0[千百十]?|1(?=[千百十])", "", "".join(map("".join, places)))
-
+    """Spell what may be a law number as e-Gov does: 平成11年法律127号 gains 第 and kanji."""
     if not ERA_YEAR.match(fold(name)):
         return None
     number = re.sub("(?<=^..)1年", "元年", with_digits(fold(name)))
+    number = re.sub("(?<=年)[0-9]+月[0-9]+日(?=.+号$)", "", number)  # the day of promulgation
     number = re.sub("(?<=[律令則])(?=[0-9]+号)", "第", number)
-    number = re.sub("[0-9]{1,4}(?=[年月日号])", counted, number)
-    return respell(number.translate(TO_KANJI))
+    return respell(re.sub("[0-9]{1,4}(?=[年月日号])", with_units, number).translate(TO_KANJI))
 
 
 def look_up(name: str) -> Law | None:
@@ -607,6 +614,7 @@ PLACES = {*APPENDICES, "Article", "SupplProvision"}
 HEADINGS = {*APPENDICES.values(), "RelatedArticleNum", "ArticleTitle", "ArticleCaption"}
 LAW_FIELDS = {"law_id", "law_num", "law_revision_id", "law_title", "repeal_status", "repeal_date"}
 TEXTS = {*HEADINGS, *LAW_FIELDS, "src", "updated", "Rt"}
+# A listed file is an attached_file in recorded replies, and an item in the OpenAPI schema.
 WATCHED = {*PLACES, *TEXTS, "Fig", "attached_file", "item", "law_data_response"}
 
 CITATION = re.compile("(.*?)第([0-9]+)条((?:[のノ][0-9]+)*)")
@@ -626,15 +634,19 @@ def search_form(text: str) -> str:
 
 
 def cited_articles(heading: str, captions: dict[str, str]) -> Iterator[str]:
-    """Yield the numbers (30_2) of the main provision's articles that a heading cites."""
+    """Yield the numbers (30_2) of the main provision's articles that a heading cites.
+
+    The words that lead up to a citation say whose it is. In a list or range, it is the same as the
+    one before: in 附則第二条、第三条 both are of the 附則.
+    """
     heading = with_digits(unicodedata.normalize("NFKC", heading[:MAX_ARGUMENT_CHARS]))
     is_ours, previous = True, ""
     for lead, number, branches in CITATION.findall(heading):
         article = number + branches.replace("の", "_").replace("ノ", "_")
-        if not SAME_LIST.fullmatch(lead):  # in 附則第二条、第三条 both are of the 附則
+        if not SAME_LIST.fullmatch(lead):
             is_ours = not ANOTHER_TEXT.search(lead)
         elif is_ours and UP_TO.search(lead) and previous in captions and article in captions:
-            articles = list(captions)
+            articles = list(captions)  # a range: yield all before its last article
             yield from articles[articles.index(previous) : articles.index(article)]
         if is_ours:
             yield article
@@ -668,7 +680,7 @@ class Revision:
     revision_id: str
     retrieved_at: str
     attachments: dict[str, Attachment]
-    has_zip: bool
+    has_zip: bool  # whether e-Gov has any attachment; offline, `attachments` may hold fewer
     empty_figures: int = 0  # those in the text for which e-Gov holds no file
 
 
@@ -705,7 +717,7 @@ class LawDataReader:
         self.entry: dict[str, str] = {}  # the fields of the listed file that is being read
         self.figures: dict[str, Place] = {}  # src: its first place in the text
         self.captions: dict[str, str] = {}  # article number: caption, in the main provision
-        self.path = [""]  # the open elements
+        self.path = ["(document)"]  # the open elements
         self.places = [Place("Law")]  # the open PLACES
         self.texts: list[list[str]] = []  # the open TEXTS
         self.empty_figures = self.kept_bytes = 0
@@ -731,7 +743,7 @@ class LawDataReader:
             self.places[-1].headings.setdefault(tag, " ".join(text.split()))
         elif self.path[-1] in ("law_info", "revision_info"):
             self.info[tag] = text.strip()
-        elif self.path[-2:-1] == ["attached_files"]:
+        elif "attached_files" in self.path:
             self.entry[tag] = text.strip()
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
@@ -765,7 +777,7 @@ class LawDataReader:
             if self.entry.get("src"):
                 self.listed.setdefault(self.entry["src"], self.entry.get("updated") or None)
             self.entry = {}
-        elif self.path == [""]:
+        elif self.path[-1] == "(document)":
             self.is_complete = tag == "law_data_response"
 
     def parse(self, chunks: Iterable[bytes]) -> None:
@@ -826,20 +838,31 @@ class Worker(threading.Thread, Generic[T]):
             self.future.set_exception(error)
 
     def stop(self) -> None:
-        """Interrupt the transfer, and give the thread a moment to remove its temporary files."""
         self.stopped = True
-        if self.socket and not self.future.done():
+        if self.socket:
             with suppress(OSError):
                 self.socket.shutdown(socket.SHUT_RDWR)
-            self.join(0.4)
+
+    def wait_for_clean_up(self) -> None:
+        if self.socket:  # before that, it has written nothing
+            self.join(CLEAN_UP_SECONDS)
 
     async def result(self) -> T:
         self.future.set_running_or_notify_cancel()
         self.start()
         try:
             return await asyncio.wrap_future(self.future)
-        finally:
+        except asyncio.CancelledError:
             self.stop()
+            await asyncio.to_thread(self.wait_for_clean_up)
+            raise
+
+
+def stop_workers() -> None:
+    for thread in threading.enumerate():
+        if isinstance(thread, Worker):
+            thread.stop()
+            thread.wait_for_clean_up()
 
 
 def raise_if_stopped() -> None:
@@ -861,7 +884,10 @@ class Reply(http.client.HTTPResponse):
         raise_if_stopped()
 
     def chunks(self, limit: int | None = None) -> Iterator[bytes]:
-        """Yield the decompressed body. If this ends without raising, the body was whole."""
+        """Yield the decompressed body. If this ends without raising, the body was whole.
+
+        A compressed body always has a limit, since a small one can expand without end.
+        """
         encoding = self.headers.get("Content-Encoding", "identity").lower()
         if encoding not in ("identity", "gzip"):
             raise unreadable("求めていない形式で圧縮されています")
@@ -895,7 +921,9 @@ class Reply(http.client.HTTPResponse):
         if self.status == 403 and "メンテナンス" in page:
             error = "e-Gov はメンテナンス中です"
             return ToolError("SOURCE_API_ERROR", error, later, retryable=True)
-        detail = {"cause": page[:MAX_ERROR_CHARS]} if self.status in (400, 404) else None
+        is_echo = "proxy-authorization" in page.lower()  # a proxy's page may quote its password
+        is_shown = self.status in (400, 404) and not is_echo
+        detail = {"cause": page[:MAX_ERROR_CHARS]} if is_shown else None
         hint = "接続先とプロキシの設定（HOUKI_EGOV_BASE_URL・HTTPS_PROXY）を確かめてください"
         return ToolError("SOURCE_API_ERROR", error, hint, detail=detail)
 
@@ -1021,9 +1049,9 @@ async def within_deadline(call: Call, url: str) -> AsyncIterator[None]:
         async with asyncio.timeout_at(call.deadline):
             yield
     except TimeoutError:
-        error = "e-Gov の応答が時間内に終わりませんでした"
+        error, detail = "e-Gov の応答が時間内に終わりませんでした", {"url": url}
         hint = "時間をおいて呼び直すか、HOUKI_EGOV_TIMEOUT を延ばしてください"
-        raise ToolError("SOURCE_TIMEOUT", error, hint, None, True, {"url": url}) from None
+        raise ToolError("SOURCE_TIMEOUT", error, hint, retryable=True, detail=detail) from None
 
 
 class Cache(Generic[T]):
@@ -1074,18 +1102,19 @@ def safe_name(name: str) -> str:
 class Receipt:
     """One download. This is stored data: see the README. Every later release must read it."""
 
-    # What a call asks for.
+    # What is asked for. A tool fills in these, and a source the rest.
     law_name: str
     at: str | None
     url: str
     law: Law
     kind: str  # the file type of a law's text, or "file" or "zip" for attachments
-    law_revision_id: str | None = ""  # for a text, only the reply tells, and it may not
+    law_revision_id: str | None = None  # for a text only the reply tells, if it does
     attachment: Attachment | None = None
     # What e-Gov answered.
     retrieved_at: str = ""
     response_file_name: str | None = None
     response_content_type: str | None = None
+    records_lost: bool = False  # the file once answered calls that its receipt no longer lists
     # The file as it is now, which all its downloads share. The path is relative, and not stored.
     path: str = ""
     bytes: int = 0
@@ -1134,11 +1163,17 @@ def read_receipts(files_dir: Path, path: str) -> list[Receipt]:
     return []
 
 
-def still_answers(earlier: Receipt, new: Receipt) -> bool:
-    """Say whether a file, saved again, still answers an earlier call. Names can be reused."""
+def with_earlier(new: Receipt, earlier: list[Receipt], overwrites: bool) -> list[Receipt]:
+    """Return a saved file's downloads: the new one, then the earlier ones that it still answers."""
     is_revision = (new.law_revision_id or "").startswith(f"{new.law.law_id}_")
-    is_same_file = earlier.subject == new.subject and (is_revision or earlier.sha256 == new.sha256)
-    return is_same_file and (earlier.law_name, earlier.at) != (new.law_name, new.at)
+    kept = [
+        each
+        for each in earlier  # another file may have had this name
+        if each.subject == new.subject and (is_revision or each.sha256 == new.sha256)
+    ]
+    lost = kept[0].records_lost if kept else overwrites
+    others = [each for each in kept if (each.law_name, each.at) != (new.law_name, new.at)]
+    return [replace(new, records_lost=lost), *others]
 
 
 @contextmanager
@@ -1159,19 +1194,23 @@ def staged(folder: Path, chunks: Iterable[bytes]) -> Iterator[tuple[Path, str]]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other threads and processes out. Making a directory is atomic on every system."""
-    lock, give_up = folder / ".lock", time.monotonic() + LOCK_SECONDS
-    while time.monotonic() < give_up:
-        with suppress(FileExistsError):
-            lock.mkdir()
-            break
-        raise_if_stopped()
-        time.sleep(0.005)
+    """Keep other threads and processes out. The system ends the lock if its holder dies."""
+    descriptor = None
     try:
+        if sys.platform == "win32":
+            while descriptor is None:
+                with suppress(FileExistsError, PermissionError):
+                    descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+                raise_if_stopped()
+                time.sleep(0.005)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
         yield
     finally:
-        with suppress(OSError):
-            lock.rmdir()
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 def save(files_dir: Path, receipt: Receipt, chunks: Iterable[bytes]) -> Receipt:
@@ -1187,7 +1226,7 @@ def save(files_dir: Path, receipt: Receipt, chunks: Iterable[bytes]) -> Receipt:
         with staged(folder, chunks) as (new_file, sha256), locked(folder):
             receipt = replace(receipt, bytes=new_file.stat().st_size, sha256=sha256)
             earlier = read_receipts(files_dir, receipt.path)
-            receipts = [receipt, *(each for each in earlier if still_answers(each, receipt))]
+            receipts = with_earlier(receipt, earlier, file_path.exists() or receipt_path.exists())
             with staged(folder, [encode_receipts(receipts)]) as (new_receipt, _):
                 raise_if_stopped()
                 new_file.replace(file_path)
@@ -1209,7 +1248,7 @@ def walk(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, bool]]:
                 yield prefix + entry.name, entry.is_file(follow_symlinks=False)
     except OSError:
         if prefix:  # a folder that cannot be listed is still something to report
-            yield prefix, False
+            yield prefix.rstrip("/"), False
 
 
 class Inventory:
@@ -1253,21 +1292,10 @@ def verify(files_dir: Path) -> tuple[Json, bool]:
 
 
 # ==== Sources =====================================================================================
-
-
-class Source(Protocol):
-    """Where the tools get their answers. Each method raises ToolError if it has none."""
-
-    settings: Settings
-
-    async def find_law(self, call: Call) -> Law:
-        """Return the one law that the call names."""
-
-    async def find_revision(self, call: Call, law: Law) -> Revision:
-        """Return the law's revision on the call's day."""
-
-    async def obtain(self, call: Call, wanted: Receipt) -> Receipt | None:
-        """Return the receipt of a whole copy on disk, or None if the URL is answer enough."""
+# Egov and Shelf have the same three methods, which raise ToolError if they have no answer:
+#   find_law       the one law that a call names
+#   find_revision  that law's revision on the call's day, with its attachments
+#   obtain         the receipt of a whole copy on disk, or None if the URL is answer enough
 
 
 def api_url(settings: Settings, *path: str, **query: object) -> str:
@@ -1317,35 +1345,34 @@ def explained(call: Call, endpoint: str, law: Law | None = None) -> Iterator[Non
         raise
 
 
-def read_search_page(offset: int, may_continue: bool, reply: Reply) -> tuple[Hits, int | None]:
+def read_search_page(reply: Reply) -> tuple[Hits, int | None]:
     """Return a page's hits and the offset of the next page."""
     body = b"".join(reply.chunks(MAX_HELD_BYTES))
     try:
         page = json.loads(body)
         entries = page.get("laws", [] if page.get("count") == 0 else None)
-        if not isinstance(entries, list):
+        following = page.get("next_offset")
+        if not isinstance(entries, list) or not isinstance(following, int | None):
             raise TypeError
         infos = [entry["revision_info"] | entry["law_info"] for entry in entries]
         hits = {law_from(info): (info.get("abbrev") or "").split(",") for info in infos}
+        return hits, following
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise unreadable("法令検索の JSON ではありません") from None
-    following = page.get("next_offset")
-    if following is None or (isinstance(following, int) and following > offset and may_continue):
-        return hits, following
-    raise unreadable("検索結果のページが終わりません")
 
 
 def received(wanted: Receipt, reply: Reply) -> Receipt:
     """Add to a receipt what a download's headers say, and the path to save it under."""
-    parameters: list[Any] = reply.headers.get_params([], "Content-Disposition")
-    names = [value for key, value in parameters if key == "filename"]  # filename* is put last
-    sent_name = email.utils.collapse_rfc2231_value(names[-1]) if names else ""
-    revision_id = wanted.law_revision_id
+    sent_name, revision_id = "", wanted.law_revision_id
+    with suppress(LookupError, TypeError, ValueError):  # no name, or a malformed one
+        parameters: list[Any] = reply.headers.get_params([], "Content-Disposition")
+        names = [value for key, value in parameters if key == "filename"]  # filename* is put last
+        sent_name = email.utils.collapse_rfc2231_value(names[-1])
     if wanted.kind in TEXT_TYPES:
         name = sent_name or f"{wanted.law.law_id}.{wanted.kind}"
         found = re.fullmatch(r"([A-Za-z0-9_]+)\.[A-Za-z0-9]+", sent_name)
         revision_id = found[1] if found else None
-        check_revision(wanted.law, sent_name)
+        check_revision(wanted.law, base_name(sent_name))
     else:
         name = wanted.attachment.file_name if wanted.attachment else f"{revision_id}.zip"
     return replace(
@@ -1396,10 +1423,19 @@ class Egov:
         options = {"limit": 1000, "omit_current_revision_info": "true", "response_format": "json"}
         url = partial(api_url, self.settings, "laws", **query, **options)
 
-        async def load(offset: int = 0, page: int = 1) -> Hits:
-            read = partial(read_search_page, offset, page < MAX_SEARCH_PAGES)
-            hits, following = await self.http.get(call, url(offset=offset), "gzip", read)
-            return hits | await load(following, page + 1) if following else hits
+        async def load() -> Hits:
+            found: Hits = {}
+            offset = 0
+            for _ in range(MAX_SEARCH_PAGES):
+                page = url(offset=offset)
+                hits, following = await self.http.get(call, page, "gzip", read_search_page)
+                found |= hits
+                if following is None:
+                    return found
+                if following <= offset:
+                    break
+                offset = following
+            raise replace(unreadable("ページが終わりません"), detail={"url": page, "status": 200})
 
         with explained(call, "laws"):
             return await self.searches.get(call, url(), load)
@@ -1411,9 +1447,11 @@ class Egov:
         if LAW_ID.fullmatch(law_id := fold(name)):
             hits = await self.search(call, law_id=law_id)
             return choose_law(call, [law for law in hits if law.law_id == law_id], {})
-        if number := as_law_number(name):
+        cited = TITLE_AND_NUMBER.fullmatch(fold(name))
+        if number := as_law_number(cited[2] if cited else name):
             hits = await self.search(call, law_num=number)
-            if laws := [law for law in hits if as_law_number(law.law_num) == number]:
+            hits = {law: hits[law] for law in hits if as_law_number(law.law_num) == number}
+            if laws := best_matches(cited[1], hits) if cited else list(hits):
                 return choose_law(call, laws, {})
         hits = await self.search(call, law_title=name, asof=call.at)
         if not hits and respell(name) != name:
@@ -1448,19 +1486,26 @@ class Egov:
                 return await self.http.get(call, wanted.url, "identity", read)
 
 
+def enforced_on(path: str) -> str:
+    """Return the day in the revision ID that a path starts with, or "" if it has none."""
+    day = re.match("[^/_]+_([0-9]{4})([0-9]{2})([0-9]{2})_", path)
+    return "-".join(day.groups()) if day else ""
+
+
+def could_be_later(path: str, held: Receipt, earliest: str) -> bool:
+    """Say whether a path with unknown downloads could be a later answer for the day of `held`."""
+    day, is_elsewhere = enforced_on(path), path.split("/")[0] != held.path.split("/")[0]
+    return is_elsewhere and (not day or earliest <= day <= (held.at or "9999-12-31"))
+
+
 def could_replace(path: str, held: Receipt) -> bool:
-    """Say whether a file with no usable receipt may be a later download for the same call."""
-
-    def facts(path: str) -> tuple[str, str, str]:
-        folder, suffix = path.partition("/")[0], path.rpartition(".")[2]
-        return folder, "".join(folder.split("_")[1:2]), suffix if suffix in TEXT_TYPES else ""
-
-    (folder, day, text_type), (held_folder, held_day, held_type) = facts(path), facts(held.path)
+    """Say whether such a path could be a later revision of the same file."""
+    suffix = path.rpartition(".")[2]
+    is_alike = suffix == held.kind if held.kind in TEXT_TYPES else suffix not in TEXT_TYPES
+    if not path.startswith(held.law.law_id) or not (is_alike or "/" not in path):
+        return False
     # A later answer is never older than a revision that was already in force at the download.
-    earliest = min(held_day, held.retrieved_at[:10].replace("-", ""))
-    is_in_range = not day or earliest <= day <= (held.at or "9999").replace("-", "")
-    is_other_revision = folder.startswith(held.law.law_id) and folder != held_folder
-    return is_other_revision and text_type == held_type and is_in_range
+    return could_be_later(path, held, min(enforced_on(held.path), held.retrieved_at[:10]))
 
 
 def answers_attachment_call(call: Call, held: Receipt) -> bool:
@@ -1480,7 +1525,10 @@ class Shelf:
         self.settings = settings
         self.inventory = Inventory(settings.files_dir)
         files = dict(self.inventory.receipts())
-        self.unaccounted = [path for path, receipts in files.items() if not receipts]
+        self.unreadable = [path for path in files if not files[path] and "/." not in f"/{path}"]
+        self.doubtful = self.unreadable + [  # these may have answered calls that no receipt lists
+            path for path, receipts in files.items() if receipts and receipts[0].records_lost
+        ]
         self.receipts = [receipt for receipts in files.values() for receipt in receipts]
         self.receipts.sort(key=lambda receipt: receipt.retrieved_at, reverse=True)
 
@@ -1499,16 +1547,24 @@ class Shelf:
             "at の get_law_file か get_attachment を save: true で呼び、その保存先を "
             f"{self.settings.files_dir} に持ち込んでください。破損は verify コマンドで調べられます"
         )
+        if self.unreadable:
+            hint += f"。receipt が無いか壊れているもの: {format_some(self.unreadable)}"
         return ToolError("SOURCE_UNAVAILABLE", f"オフラインでは答えられません: {reason}", hint)
 
+    def refuse_rivals(self, held: Receipt, rivals: list[str]) -> None:
+        if rivals:
+            reason = f"より新しいかもしれない {rivals[0]} の記録が失われています"
+            raise self.unavailable(reason, self.of_law(held.law.law_id))
+
     def latest(self, call: Call, law: Law, fits: Callable[[Receipt], bool]) -> Receipt:
-        """Return the latest fitting download for the call's day, unless a later one may be lost."""
+        """Return the latest download for the call's day of the file that fits."""
         close = self.of_law(law.law_id)
-        if not (found := [held for held in close if held.at == call.at and fits(held)]):
-            raise self.unavailable(f"{law.title} のこのファイルは、この at では未保存です", close)
-        if rivals := [path for path in self.unaccounted if could_replace(path, found[0])]:
-            raise self.unavailable(f"より新しいかもしれない {rivals[0]} の記録を読めません", close)
-        return found[0]
+        that_day = [held for held in close if held.at == call.at]
+        if not (fitting := next(filter(fits, that_day), None)):
+            raise self.unavailable(f"{law.title} のこのファイルと at の記録がありません", close)
+        held = next(each for each in that_day if each.subject == fitting.subject)
+        self.refuse_rivals(held, [path for path in self.doubtful if could_replace(path, held)])
+        return held
 
     async def find_law(self, call: Call) -> Law:
         name = fold(call.law_name)
@@ -1519,10 +1575,14 @@ class Shelf:
         typed = {call.law_name, *(held.law_name for held in self.receipts)}
         keys = {each: as_law_number(each) or fold(each) for each in typed}
         named = [held for held in self.receipts if keys[held.law_name] == keys[call.law_name]]
-        if that_day := [held for held in named if held.at == call.at]:
-            return that_day[0].law
-        close = named + [held for held in self.receipts if name in held.law.title]
-        raise self.unavailable(f"この名前（{name}）と at で保存されたファイルがありません", close)
+        if not (held := next((each for each in named if each.at == call.at), None)):
+            close = named + [each for each in self.receipts if name in each.law.title]
+            raise self.unavailable(f"この名前（{name}）と at で保存された記録がありません", close)
+        # A name can pass to another law, but only to one that takes effect after the download.
+        others = (path for path in self.doubtful if not path.startswith(held.law.law_id))
+        later = (path for path in others if could_be_later(path, held, held.retrieved_at[:10]))
+        self.refuse_rivals(held, [path for path in later if enforced_on(path)])
+        return held.law
 
     async def find_revision(self, call: Call, law: Law) -> Revision:
         latest = self.latest(call, law, partial(answers_attachment_call, call))
@@ -1549,6 +1609,8 @@ class Shelf:
         return replace(result, note=note, offline=True)
 
 
+Source = Egov | Shelf
+
 # ==== Tools =======================================================================================
 
 CONTENT_TYPES = {
@@ -1567,18 +1629,19 @@ HOW_TO_SAVE = "ファイルをディスクに置くには save: true を付け�
 
 def meta_of(call: Call, law: Law, retrieved_at: str, revision_id: str | None = None) -> Meta:
     url = f"https://laws.e-gov.go.jp/law/{quote(law.law_id, safe='', errors='replace')}"
-    days: Json = {"retrieved_at": retrieved_at, "at": call.at}
-    return Meta(**vars(law), **days, url=url, law_revision_id=revision_id)
+    return Meta(
+        **vars(law), retrieved_at=retrieved_at, url=url, at=call.at, law_revision_id=revision_id
+    )
 
 
-def file_of(source: Source, revision: Revision, attachment: Attachment | None) -> File:
+def file_of(source: Source, revision: Revision, one: Attachment | None) -> File:
     """Describe one attachment or, given None, the zip of them all."""
-    found = attachment or Attachment(f"{revision.revision_id}.zip", True, None, None, [])
-    src = attachment.src if attachment else None
-    url = api_url(source.settings, "attachment", revision.revision_id, src=src)
-    file_type = os.path.splitext(found.file_name)[1][1:].lower()
+    url = api_url(source.settings, "attachment", revision.revision_id, src=one and one.src)
+    if not one:
+        return File(None, f"{revision.revision_id}.zip", "zip", CONTENT_TYPES["zip"], url, None)
+    file_type = os.path.splitext(one.file_name)[1][1:].lower()
     types = file_type, CONTENT_TYPES.get(file_type, "application/octet-stream")
-    return File(src, found.file_name, *types, url, found.location, found.updated, found.subjects)
+    return File(one.src, one.file_name, *types, url, one.location, one.updated, one.subjects)
 
 
 def unsaved_note(source: Source, start: str) -> str:
@@ -1651,7 +1714,7 @@ async def get_attachment(source: Source, call: Call) -> AttachmentResult:
     attachment = choose_attachment(call, revision)
     file, kind = file_of(source, revision, attachment), "file" if attachment else "zip"
     wanted = Receipt(law_name=call.law_name, at=call.at, url=file.url, law=revision.law, kind=kind)
-    wanted.law_revision_id, wanted.attachment = revision.revision_id, attachment
+    wanted = replace(wanted, law_revision_id=revision.revision_id, attachment=attachment)
     if held := await source.obtain(call, wanted):
         path = str(source.settings.files_dir / held.path)
         saved = SavedAttachment(path, held.bytes, held.sha256, held.response_content_type)
@@ -1883,6 +1946,21 @@ def describe_tool(name: str, tool: Tool) -> Json:
     }
 
 
+def log_in_background() -> None:
+    """Log every request, without ever waiting for a client that does not read standard error."""
+
+    def write() -> None:
+        while record := records.get():
+            with suppress(OSError):  # os.write, since sys.stderr's lock would hold up exit
+                os.write(2, f"{record.getMessage()}\n".encode(errors="replace"))
+
+    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    handler = logging.handlers.QueueHandler(records)
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", handlers=[handler])
+    log.setLevel(logging.INFO)
+    threading.Thread(target=write, daemon=True).start()
+
+
 async def serve(settings: Settings) -> int:
     """Speak MCP on standard input and output until the input closes."""
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
@@ -1896,7 +1974,7 @@ async def serve(settings: Settings) -> int:
         print(f"{NAME}: MCP サーバーには mcp SDK が必要です: {install}", file=sys.stderr)
         return 2
     gc.freeze()  # or a large reply sets the collector walking all of the SDK, for 50 ms a time
-    log.setLevel(logging.INFO)
+    log_in_background()
     egov, loop = Egov(settings), asyncio.get_running_loop()
 
     async def on_list_tools(*_: object) -> types.ListToolsResult:
@@ -1926,6 +2004,7 @@ async def serve(settings: Settings) -> int:
     )
     async with stdio_server() as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
+    stop_workers()
     return 0
 
 
@@ -1936,12 +2015,12 @@ def print_json(value: object) -> None:
 
 async def run_command(settings: Settings, tool: str, given: Json) -> int:
     def show(size: int, total: int | None) -> None:
-        if sys.stderr.isatty():
+        if os.isatty(2):
             line = format_size(size) + (f" / {format_size(total)}" if total else "")
             print(f"\r{line:24}", end="", file=sys.stderr, flush=True)
 
     result = await call_tool(Egov(settings), tool, given, progress := Progress(show))
-    if progress.shown and sys.stderr.isatty():
+    if progress.shown and os.isatty(2):
         print(file=sys.stderr)
     print_json(result)
     return 1 if isinstance(result, ToolError) else 0
@@ -1954,7 +2033,7 @@ def command_line() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command")
     options: dict[str, Json] = {"boolean": {"action": "store_true"}, "integer": {"type": int}}
     for name, tool in TOOLS.items():
-        command = commands.add_parser(name, help=tool.description, description=tool.description)
+        command = commands.add_parser(name, help=tool.description, allow_abbrev=False)
         for key, schema in tool.properties.items():
             command.add_argument(
                 key if key in tool.required else f"--{key}",
@@ -1968,18 +2047,18 @@ def command_line() -> argparse.ArgumentParser:
 
 def exit_on_signal(number: int, _: object) -> NoReturn:
     """Stop the downloads and leave at once: the SDK would wait for standard input to close."""
-    for thread in threading.enumerate():
-        if isinstance(thread, Worker):
-            thread.stop()
+    stop_workers()
     os._exit(128 + number)
 
 
 def main() -> int:
     signal.signal(signal.SIGINT, exit_on_signal)
     signal.signal(signal.SIGTERM, exit_on_signal)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, exit_on_signal)
     for stream in (sys.stdout, sys.stderr):
-        cast(io.TextIOWrapper, stream).reconfigure(encoding="utf-8", errors="backslashreplace")
-    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     given = vars(command_line().parse_args())
     command = given.pop("command")
     try:

@@ -466,6 +466,7 @@ def test_lf002_lf008_at_becomes_asof_and_only_the_name_is_looked_up(tools, egov)
         ("attachment; filename*=UTF-8''%E6%B0%91%E6%B3%95.xml", "民法.xml", None, "民法.xml"),
         ("attachment; filename=\"a.xml\"; filename*=UTF-8''b%20c.xml", "b c.xml", None, "b_c.xml"),
         ("attachment; filename*=UTF-8''b%20c.xml; filename=\"a.xml\"", "b c.xml", None, "b_c.xml"),
+        ("attachment; filename*=UTF-8''a; filename*0=b", None, None, f"{CIVIL_CODE}.xml"),
         ("inline", None, None, f"{CIVIL_CODE}.xml"),
         (None, None, None, f"{CIVIL_CODE}.xml"),
     ],
@@ -837,6 +838,18 @@ def test_names_as_people_type_them(tools, law_id, names):
 )
 def test_a_near_miss_is_never_taken(tools, name):
     assert tools.text(name)["code"] == "LAW_NOT_FOUND"
+
+
+def test_a_citation_finds_the_law_only_if_title_and_number_agree(tools):
+    names = {
+        "民法（明治二十九年法律第八十九号）": CIVIL_CODE,
+        "⺠法(明治29年4月27日法律第89号)": CIVIL_CODE,
+        "明治29年法律第八十9号": CIVIL_CODE,
+        "元号を改める政令（平成31年政令第143号）": "431CO0000000143",
+        "保険法（明治二十九年法律第八十九号）": None,
+        "平成11年法律第百2七号": "411AC0000000127",
+    }
+    assert {name: tools.text(name).get("meta", {}).get("law_id") for name in names} == names
 
 
 def test_the_table_needs_no_request(tools, egov):
@@ -1315,6 +1328,12 @@ def test_a_proxy_works_or_is_named_without_its_password(
             assert "s3cret" not in str(result) + caplog.text
 
 
+def test_an_error_page_that_quotes_the_proxy_password_is_not_shown(tools, egov):
+    egov.script("/laws", Reply(400, b"Bad request: Proxy-Authorization%3A%20Basic%20czNjcmV0"))
+    result = tools.text()
+    assert result["detail"]["status"] == 400 and "czNjcmV0" not in str(result)
+
+
 def test_simultaneous_and_repeated_calls_share_requests(tools, egov):
     egov.latency = 0.02
     results = tools.together(
@@ -1466,12 +1485,6 @@ def test_processes_saving_one_file_keep_it_whole_and_lose_no_record(env, tools, 
     assert all("saved" in tools.text("民", at=day) for day in days)
 
 
-def test_the_lock_of_a_dead_process_is_taken_over(tools, files, monkeypatch):
-    monkeypatch.setattr(houki, "LOCK_SECONDS", 0.05)
-    (lock := files / CIVIL_NOW / ".lock").mkdir(parents=True)
-    assert "saved" in tools.text(save=True) and not lock.exists()
-
-
 # ==== The server ==================================================================================
 
 
@@ -1514,6 +1527,9 @@ def test_a_session_with_the_sdk_client(env, egov):
     assert refused.is_error and refused.structured_content["code"] == "INVALID_ARGUMENT"
 
 
+SIGNALS = "SIGINT", "SIGTERM", "SIGHUP"
+
+
 def start_stalled_download(server, egov, files):
     egov.script("/law_file", drip(head("Content-Length: 9999")))
     number = server.start("get_law_file", law_name="民", file_type="xml", save=True)
@@ -1529,7 +1545,7 @@ def test_cancelling_stops_the_download_and_its_retries(server, egov, files):
     assert not on_disk(files) and len(egov.requests) == 1
 
 
-@each("how", ["close", *(pytest.param(name, marks=posix_only) for name in ("SIGINT", "SIGTERM"))])
+@each("how", ["close", *(pytest.param(name, marks=posix_only) for name in SIGNALS)])
 def test_the_server_ends_cleanly_in_mid_download(server, egov, files, how):
     start_stalled_download(server, egov, files)
     if how == "close":
@@ -1547,6 +1563,15 @@ def test_a_kill_leaves_no_partial_file_under_a_final_name(server, egov, files):
     assert [Path(name).suffix for name in on_disk(files)] == [".part"]
 
 
+def test_a_client_that_never_reads_the_log_does_not_stall_the_server(env):
+    with Client(SERVER, env | {"HOUKI_EGOV_TIMEOUT": "5"}, stderr=subprocess.PIPE) as server:
+        for length in range(470, 500):  # each is a line of 4 KB, and a pipe holds 64
+            result = server.call("get_law_file", law_name="あ" * length, file_type="xml")
+            assert result["code"] == "LAW_NOT_FOUND"
+        server.process.stdin.close()
+        assert server.process.wait(timeout=2) == 0
+
+
 def test_a_hostile_environment(env, egov, tmp_path):
     directory = tmp_path / "法令 ファイル"
     env |= {"LC_ALL": "C", "LANG": "C", "PYTHONIOENCODING": "cp932", "OTEL_PROPAGATORS": "b3"}
@@ -1559,6 +1584,7 @@ def test_a_hostile_environment(env, egov, tmp_path):
             str(directory)
         )
         server.call("get_law_file", law_name="改\n行", file_type="xml")
+        wait_until(lambda: server.log().count(" GET ") == len(egov.requests))
         assert len(server.log().splitlines()) == len(egov.requests) and server.log().isascii()
     assert command(env, "get_law_file", "民法", "xml")[1]["meta"]["title"] == "民法"
     assert command(env, "verify")[1]["ok"] == 1
@@ -1578,7 +1604,10 @@ def test_commands_print_what_the_tools_return(env, tools):
     assert command(env, "get_law_file", "民", "txt") == (1, tools.text("民", "txt"))
 
 
-@each("words", ["nonsense", "get_law_file 民", "list_attachments 民 --limit x"])
+@each(
+    "words",
+    ["nonsense", "get_law_file 民", "list_attachments 民 --limit x", "get_attachment 民 --sa"],
+)
 def test_bad_usage_exits_with_2(env, words):
     done = subprocess.run([*SERVER, *words.split()], env=env, capture_output=True)
     assert (done.returncode, done.stdout) == (2, b"") and b"usage" in done.stderr
@@ -1762,7 +1791,7 @@ def test_saving_again_adds_to_the_receipt(tools):
         assert tools.text(name, **at)["meta"] == original["meta"]
 
 
-@each("damage", ["file", "no file", "receipt", "no receipt"])
+@each("damage", ["file", "no file", "receipt", "no receipt", "receipt, saved over", "folder"])
 def test_offline_an_older_download_never_stands_in(either, tools, egov, damage):
     either(save=True)
     past = either(at="2024-05-01", save=True)
@@ -1773,8 +1802,46 @@ def test_offline_an_older_download_never_stands_in(either, tools, egov, damage):
     assert either()["saved"] == latest["saved"]
     path = receipt_of(latest) if "receipt" in damage else Path(latest["saved"]["path"])
     path.unlink() if damage.startswith("no") else path.write_bytes(b"damaged")
+    if damage == "folder":
+        shutil.rmtree(path.parent)
+        path.parent.write_bytes(b"not a folder that can be listed")
+    if damage == "receipt, saved over":
+        tools.configure(HOUKI_EGOV_OFFLINE="0")
+        for _ in range(2):
+            either(at="2025-05-01", save=True)
+        tools.go_offline()
+        assert "saved" in either(at="2025-05-01")
     assert either()["code"] == "SOURCE_UNAVAILABLE"
     assert either(at="2024-05-01")["saved"] == past["saved"]
+
+
+def test_offline_a_name_that_passed_to_another_law(tools, egov, monkeypatch):
+    monkeypatch.setattr(houki, "timestamp", lambda: "2020-05-01T00:00:00.000Z")
+    successor = egov.laws.pop("502M60000200047")
+    tools.text("漁業法施行規則", save=True)
+    monkeypatch.setattr(houki, "timestamp", lambda: "2021-05-01T00:00:00.000Z")
+    egov.laws[successor.law_id] = successor
+    tools.configure()
+    receipt = receipt_of(tools.text("漁業法施行規則", save=True))
+    tools.go_offline()
+    assert tools.text("漁業法施行規則")["meta"]["law_id"] == successor.law_id
+    receipt.write_bytes(b"damaged")
+    result = tools.text("漁業法施行規則")
+    assert result["code"] == "SOURCE_UNAVAILABLE" and receipt.parent.name in result["hint"]
+    assert "saved" in tools.text("325M50010000016")
+
+
+def test_offline_meta_and_file_are_of_one_revision(tools, egov, files):
+    law = add_law(egov, listed=["a/x.pdf"])
+    tools.attachment(law, src="x.pdf", save=True)
+    egov.laws["LID9"].texts.append(Text("LID9_20230101_Z", listed=["a/x.pdf", "b/x.pdf"]))
+    tools.configure()
+    tools.attachment(law, src="a/x.pdf", save=True)
+    (stray := files / "LID9_20240101_Z" / ".DS_Store").parent.mkdir()
+    stray.write_bytes(b"")
+    tools.go_offline()
+    result = tools.attachment(law, src="x.pdf")
+    assert result["meta"]["law_revision_id"] == Path(result["saved"]["path"]).parent.name
 
 
 def test_offline_a_reused_file_name_answers_only_for_what_it_holds(tools, egov):
@@ -1857,9 +1924,9 @@ def test_side_effects_stay_in_their_sections():
             set()
         ),
         r"(socket|ssl|http|urllib)\..*|.*\.opener|.*(open|create)_connection|urlopen": {"HTTP"},
-        rf"open|.*\.({writes})|(shutil|tempfile)\..*|os\.(open|scandir)": {"Files"},
+        rf"open|(?!os\.write$).*\.({writes})|(shutil|tempfile)\..*|os\.(open|scandir)": {"Files"},
         r".*\.open": {"HTTP", "Files"},
-        r"os\.environ|os\.getenv|print|sys\.std.*": {"Entry points"},
+        r"os\.write|os\.environ|os\.getenv|print|sys\.std.*": {"Entry points"},
     }
     found = {pattern: set() for pattern in allowed}
     for section, statement in sections():
