@@ -474,9 +474,13 @@ LOOK_ALIKES = str.maketrans("‐‑–—―−⺠⻄⻑⻘⻝⻣⻨⻩⻫⻭", 
 FULL_WIDTH = {code: code + 0xFEE0 for code in range(ord("!"), ord("~") + 1)} | {ord("-"): ord("―")}
 
 
+def normalize(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).translate(LOOK_ALIKES)
+
+
 def fold(name: str) -> str:
     """Return the form in which names are compared, without what typing and pasting vary."""
-    name = INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).translate(LOOK_ALIKES)
+    name = INVISIBLE.sub("", normalize(name))
     return RULE_NUMBER.sub(lambda number: number[0].translate(TO_KANJI), name.strip("「」『』"))
 
 
@@ -619,7 +623,7 @@ WATCHED = {*PLACES, *TEXTS, "Fig", "attached_file", "item", "law_data_response"}
 
 CITATION = re.compile("(.*?)第([0-9]+)条((?:[のノ][0-9]+)*)")
 ANOTHER_TEXT = re.compile(r"(?:(?<!本)則|[法律令]|条約|協定)(?:\([^()]*号\))?$")  # 附則, 法 …
-UP_TO = re.compile("から|ないし|乃至|[-―~〜]")
+UP_TO = re.compile("から|ないし|乃至|[-~〜]")
 SAME_LIST = re.compile(f"(?:[第0-9項号の、,・ ]|及び|並びに|又は|まで|{UP_TO.pattern})*")
 FILLER = re.compile("別記|(?<![0-9条項号])の|の(?![0-9])")  # not the の of 第30条の2
 
@@ -639,7 +643,7 @@ def cited_articles(heading: str, captions: dict[str, str]) -> Iterator[str]:
     The words that lead up to a citation say whose it is. In a list or range, it is the same as the
     one before: in 附則第二条、第三条 both are of the 附則.
     """
-    heading = with_digits(unicodedata.normalize("NFKC", heading[:MAX_ARGUMENT_CHARS]))
+    heading = with_digits(normalize(heading[:MAX_ARGUMENT_CHARS]))
     is_ours, previous = True, ""
     for lead, number, branches in CITATION.findall(heading):
         article = number + branches.replace("の", "_").replace("ノ", "_")
